@@ -53,7 +53,11 @@ def quietly(*words: object) -> float:
 def errors(run: Path, model: Path, *flags: object) -> list[tuple[float, bool]]:
     """For each metric: the relative error of the predicted p95, and whether its interval covers the measured one."""
     measured = tailgate("report", run)[1]["runs"][0]["total"]["latency_ms"]
-    predictions = tailgate("predict", run, "--server", model, *flags)[1]["predictions"]
+    report = tailgate("predict", run, "--server", model, *flags)[1]
+    predictions = report["predictions"]
+    for caveat in report["caveats"]:
+        if caveat["effect"] != "note":
+            print(f"{run} gets no verdict: {caveat['kind']}")
     found = []
     for metric in METRICS:
         [own] = [own for own in predictions if (own["metric"], own["quantile"]) == (metric, 0.95)]

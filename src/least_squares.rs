@@ -13,8 +13,9 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
 
 /// Solves a positive definite system whose rows end in their right sides, by Gauss–Jordan
 /// elimination.
-fn solve<const N: usize>(mut rows: [Vec<f64>; N]) -> [f64; N] {
-    for index in 0..N {
+fn solve(mut rows: Vec<Vec<f64>>) -> Vec<f64> {
+    let size = rows.len();
+    for index in 0..size {
         let pivot = rows[index].clone();
         for (other, row) in rows.iter_mut().enumerate() {
             if other == index {
@@ -26,48 +27,53 @@ fn solve<const N: usize>(mut rows: [Vec<f64>; N]) -> [f64; N] {
                 .for_each(|(value, above)| *value -= factor * above);
         }
     }
-    std::array::from_fn(|index| rows[index][N] / rows[index][index])
+    (0..size)
+        .map(|index| rows[index][size] / rows[index][index])
+        .collect()
 }
 
 /// The best parameters that so many rounds find, and their sum of squares.
-pub fn minimise<const N: usize>(
-    start: [f64; N],
+pub fn minimise(
+    start: &[f64],
     rounds: usize,
-    residuals: impl Fn(&[f64; N]) -> Vec<f64>,
-) -> ([f64; N], f64) {
-    let mut best = start;
-    let mut best_residuals = residuals(&start);
+    residuals: impl Fn(&[f64]) -> Vec<f64>,
+) -> (Vec<f64>, f64) {
+    let mut best = start.to_vec();
+    let mut best_residuals = residuals(start);
     let mut rounds_in_vain = 0;
     for round in 0..rounds {
-        let at = best;
+        let at = best.clone();
         let here = best_residuals.clone();
         let probe = if round % 2 == 0 { PROBE } else { -PROBE } * f64::from(1 + rounds_in_vain);
-        let slopes: [Vec<f64>; N] = std::array::from_fn(|index| {
-            let mut moved = at;
+        let slopes: Vec<Vec<f64>> = Vec::from_iter((0..at.len()).map(|index| {
+            let mut moved = at.clone();
             moved[index] += probe;
             residuals(&moved)
                 .iter()
                 .zip(&here)
                 .map(|(there, here)| (there - here) / probe)
                 .collect()
-        });
-        let normal: [Vec<f64>; N] = slopes.each_ref().map(|slope| {
-            slopes
-                .iter()
-                .map(|other| dot(slope, other))
-                .chain([-dot(slope, &here)])
-                .collect()
-        });
+        }));
+        let normal: Vec<Vec<f64>> = slopes
+            .iter()
+            .map(|slope| {
+                slopes
+                    .iter()
+                    .map(|other| dot(slope, other))
+                    .chain([-dot(slope, &here)])
+                    .collect()
+            })
+            .collect();
         rounds_in_vain += 1;
         for damping in DAMPINGS {
             let mut rows = normal.clone();
             rows.iter_mut()
                 .enumerate()
                 .for_each(|(index, row)| row[index] += damping);
-            let moves = solve(rows);
-            let tried = std::array::from_fn(|index| {
-                at[index] + moves[index].clamp(-LONGEST_MOVE, LONGEST_MOVE)
-            });
+            let moves = solve(rows)
+                .into_iter()
+                .map(|own| own.clamp(-LONGEST_MOVE, LONGEST_MOVE));
+            let tried = Vec::from_iter(moves.zip(&at).map(|(own, at)| at + own));
             let there = residuals(&tried);
             if dot(&there, &there) < dot(&best_residuals, &best_residuals) {
                 best = tried;
@@ -79,15 +85,17 @@ pub fn minimise<const N: usize>(
             break;
         }
     }
-    (best, dot(&best_residuals, &best_residuals))
+    let loss = dot(&best_residuals, &best_residuals);
+    (best, loss)
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
     fn it_finds_the_bottom_of_a_curved_valley() {
-        let (minimum, _) =
-            super::minimise([-1.0, 2.0], 60, |[x, y]| vec![1.0 - x, 3.0 * (y - x * x)]);
+        let (minimum, _) = super::minimise(&[-1.0, 2.0], 60, |at| {
+            vec![1.0 - at[0], 3.0 * (at[1] - at[0] * at[0])]
+        });
         assert!(
             minimum.iter().all(|value| (value - 1.0).abs() < 0.02),
             "{minimum:?}"

@@ -8,9 +8,6 @@ use super::search::{Known, rough_loss};
 use crate::sim::model::fleet::ModelledFleet;
 use crate::sim::model::router::Router;
 
-/// Another layout is believed if it cuts the loss to this share.
-pub const GAIN_OF_A_LAYOUT: f64 = 0.5;
-
 /// The same runs, as if this fleet had served them.
 pub fn on_fleet(fleet: ModelledFleet, runs: &[Observed]) -> Vec<Observed> {
     runs.iter()
@@ -19,20 +16,6 @@ pub fn on_fleet(fleet: ModelledFleet, runs: &[Observed]) -> Vec<Observed> {
             ..run.clone()
         })
         .collect()
-}
-
-/// One large replica fits a recording of several nearly as well as they do, so both are tried.
-pub fn seem_of_several_replicas(runs: &[Observed], known: Known) -> bool {
-    let loss = |replicas: &u32| {
-        rough_loss(
-            &on_fleet(ModelledFleet::new(*replicas, Router::RoundRobin), runs),
-            known,
-        )
-    };
-    let losses: Vec<f64> = [1, 2, 3, 4, 8].par_iter().map(loss).collect();
-    losses
-        .iter()
-        .any(|loss| *loss < GAIN_OF_A_LAYOUT * losses[0])
 }
 
 /// Gives the runs with their router, and `known` with how a replica's ranks step and share requests.

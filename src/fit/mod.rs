@@ -6,6 +6,7 @@ mod decode_steps;
 mod engines;
 mod errors;
 mod extrapolation;
+mod lockstep;
 mod model;
 mod observed;
 mod parts;
@@ -42,6 +43,8 @@ const FEWEST_MEASURED: usize = 40;
 /// A model whose times are further off than this describes some other server.
 const MOST_ERROR: f64 = 1.0;
 
+/// Another layout is named as the cause of a poor fit if it cuts the loss to this share.
+const GAIN_OF_A_CAUSE: f64 = 0.5;
 /// Priorities have mattered in a run if ignoring or honouring them changes its times by this factor.
 const EFFECT_OF_PRIORITIES: f64 = 1.2;
 
@@ -141,7 +144,7 @@ fn cause_of_poor_fit(
         rough_loss(&engines::on_fleet(fleet, &runs), known)
     };
     let (prefill_replicas, ranks) = (model.measured_on.prefill_replicas, model.scheduler.ranks);
-    let clearly_less = engines::GAIN_OF_A_LAYOUT * loss_as(prefill_replicas, ranks);
+    let clearly_less = GAIN_OF_A_CAUSE * loss_as(prefill_replicas, ranks);
     Ok(if model.misses_cache_hits() {
         "It has more cache hits than one replica could. If it is several, name each in the column \
          `replica`"
@@ -200,7 +203,10 @@ pub fn fit_anyway(tables: &[Table], layout: Layout) -> Result<ServerModel> {
         layout.ranks.is_none() && !layout.is_split && tables.iter().any(is_unnamed);
     let mut sign = records.iter().find_map(|record| record.sign_of_replicas());
     if unnamed_replica && sign.is_none() {
-        sign = engines::seem_of_several_replicas(&runs, known).then_some(ReplicaSign::Times);
+        let mut unnamed = tables.iter().filter(|table| is_unnamed(table));
+        sign = unnamed
+            .any(lockstep::shows_several_replicas)
+            .then_some(ReplicaSign::Times);
     }
     let published = [
         ("max_running", known.max_running == Some(settings.slots)),

@@ -13,7 +13,12 @@ use crate::seed;
 use crate::sim::model::costs::Costs;
 use crate::sim::{QueueOrder, Settings};
 
-const PARAMETERS: usize = 17;
+const PARAMETERS: usize = 19;
+/// The last two parameters bend the cost of the context. They are searched only at the end, since
+/// they would otherwise follow the noise of runs that a straight line explains.
+const STRAIGHT_PARAMETERS: usize = 17;
+/// The position of `per_1000_context_tokens_ms` among the parameters.
+const STRAIGHT_CONTEXT: usize = 4;
 /// The quantiles of a run that the model must match, each as the mean over some ranks.
 const BANDS: [Range<f64>; 6] = [
     0.02..0.2,
@@ -44,6 +49,10 @@ const BATCH_TOKENS: [u32; 7] = [2048, 8192, 16_384, 4096, 1024, 512, 256];
 /// A limit that the server did not publish is believed only if it cuts the loss to this share.
 const GAIN_FOR_A_LIMIT: f64 = 0.8;
 
+/// The cost of the context is bent only if that cuts the loss to this share.
+const GAIN_FOR_A_BEND: f64 = 0.9;
+/// A search ends with about this much loss for each run, even where its model is the true one.
+const LOSS_BY_CHANCE: f64 = 0.025;
 /// Another limit than the published one is believed only if it cuts the loss to this share.
 const GAIN_OVER_THE_PUBLISHED: f64 = 0.6;
 
@@ -64,7 +73,7 @@ pub struct Known {
 #[derive(Clone)]
 pub struct Fitted {
     pub settings: Settings,
-    parameters: [f64; PARAMETERS],
+    parameters: Vec<f64>,
     pub loss: f64,
 }
 
@@ -138,10 +147,12 @@ const PARAMETER_TABLE: [Parameter; PARAMETERS] = [
         |costs| &mut costs.transfer_per_1000_tokens_ms,
         Guess::Fixed(2.0),
     ),
+    parameter(|costs| &mut costs.full_context_ms, Guess::StepOver(1.0)),
+    parameter(|costs| &mut costs.half_context_tokens, Guess::Fixed(8000.0)),
 ];
 
 /// The search works on logarithms, so that no cost is negative and each moves by its own scale.
-fn costs(logarithms: &[f64; PARAMETERS]) -> Costs {
+fn costs(logarithms: &[f64]) -> Costs {
     let mut costs = Costs::default();
     for (parameter, logarithm) in PARAMETER_TABLE.iter().zip(logarithms) {
         *(parameter.field)(&mut costs) = logarithm.clamp(-20.0, 14.0).exp();
@@ -269,7 +280,7 @@ impl<'a> Search<'a> {
         }
     }
 
-    fn residuals(&self, settings: &Settings, parameters: &[f64; PARAMETERS]) -> Vec<f64> {
+    fn residuals(&self, settings: &Settings, parameters: &[f64]) -> Vec<f64> {
         let settings = Settings {
             costs: costs(parameters),
             ..settings.clone()
@@ -323,12 +334,14 @@ impl<'a> Search<'a> {
         )
     }
 
-    fn prior_errors(&self, parameters: &[f64; PARAMETERS]) -> [f64; PARAMETERS] {
-        std::array::from_fn(|index| PRIOR_WEIGHT * (parameters[index] - self.guess[index]))
+    fn prior_errors(&self, parameters: &[f64]) -> Vec<f64> {
+        let both = parameters.iter().zip(self.guess);
+        both.map(|(own, guess)| PRIOR_WEIGHT * (own - guess))
+            .collect()
     }
 
     pub fn refine(&self, from: &Fitted, rounds: usize) -> Fitted {
-        let (parameters, loss) = minimise(from.parameters, rounds, |parameters| {
+        let (parameters, loss) = minimise(&from.parameters, rounds, |parameters| {
             self.residuals(&from.settings, parameters)
         });
         Fitted {
@@ -341,23 +354,31 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// The best that some starts lead to, if it has less than `gain` times the loss so far.
+    /// Whether `loss` is under `gain` times `other`. Small losses differ by any factor by chance, so
+    /// the loss that chance gives is added to both.
+    fn is_better(&self, loss: f64, other: f64, gain: f64) -> bool {
+        let by_chance = LOSS_BY_CHANCE * self.runs.len() as f64;
+        loss + by_chance < gain * (other + by_chance)
+    }
+
+    /// The best that some starts lead to, if it is better by `gain` than the best so far.
     fn best_of(&self, so_far: &Fitted, starts: Vec<Fitted>, rounds: usize, gain: f64) -> Fitted {
         let tried: Vec<Fitted> = starts
             .par_iter()
             .map(|start| self.refine(start, rounds))
             .collect();
         let best = tried.into_iter().min_by(|a, b| a.loss.total_cmp(&b.loss));
-        best.filter(|best| best.loss < gain * so_far.loss)
+
+        best.filter(|best| self.is_better(best.loss, so_far.loss, gain))
             .unwrap_or(so_far.clone())
     }
 
     /// The first guess, with all that the server has published.
     pub fn start(&self, known: Known) -> Fitted {
         // The steps that only decoded need no simulation, so the search can start on their curve.
-        let (parameters, _) = minimise(self.guess, 20, |parameters| {
+        let (parameters, _) = minimise(&self.guess[..STRAIGHT_PARAMETERS], 20, |parameters| {
             let of_steps = self.step_errors(&costs(parameters), known.ranks.unwrap_or(1));
-            [of_steps, self.prior_errors(parameters).to_vec()].concat()
+            [of_steps, self.prior_errors(parameters)].concat()
         });
         let settings = Settings {
             slots: known.max_running.unwrap_or(usize::MAX),
@@ -428,7 +449,10 @@ impl<'a> Search<'a> {
                 gain(is_published),
             );
             let loss_before = best.loss;
-            let others = start.with_each(self.schedulers(&best.settings));
+            let schedulers = self.schedulers(&best.settings);
+            let others = [&start, &best]
+                .map(|from| from.with_each(schedulers.clone()))
+                .concat();
             best = self.best_of(&best, others, 10, GAIN_FOR_A_LIMIT);
             if best.loss == loss_before {
                 break;
@@ -436,16 +460,58 @@ impl<'a> Search<'a> {
         }
         let shaken = |start: u64| {
             let shake = |index: usize| 2.0 * seed::fraction(seed::mix(start, index as u64)) - 1.0;
-            let parameters = std::array::from_fn(|index| {
-                (best.parameters[index] + self.guess[index]) / 2.0 + shake(index)
-            });
+            let parameters = (0..STRAIGHT_PARAMETERS)
+                .map(|index| (best.parameters[index] + self.guess[index]) / 2.0 + shake(index))
+                .collect();
             Fitted {
                 parameters,
                 ..best.clone()
             }
         };
         let starts = (1..STARTS).map(shaken).chain([best.clone()]).collect();
-        self.best_of(&best, starts, 16, 1.0)
+        let best = self.best_of(&best, starts, 16, 1.0);
+
+        let best = self.without_needless_limits(best, &start.settings);
+        self.with_bent_context(&best)
+    }
+
+    /// A limit may have won only because its search found better costs. So each is taken away again,
+    /// and comes back only if those costs then fit clearly worse.
+    fn without_needless_limits(&self, mut best: Fitted, published: &Settings) -> Fitted {
+        let resets: [fn(&mut Settings, &Settings); 3] = [
+            |own, published| own.slots = published.slots,
+            |own, published| own.kv_tokens = published.kv_tokens,
+            |own, published| own.cache_tokens = published.cache_tokens,
+        ];
+        let limits = |own: &Settings| (own.slots, own.kv_tokens, own.cache_tokens);
+        for reset in resets {
+            let mut other = best.clone();
+            reset(&mut other.settings, published);
+            if limits(&other.settings) != limits(&best.settings) {
+                best = self.best_of(&best, vec![other], 4, 1.0 / GAIN_FOR_A_LIMIT);
+            }
+        }
+        best
+    }
+
+    /// Lets the first tokens of a batch's context cost more than the later ones, if the runs show that.
+    fn with_bent_context(&self, best: &Fitted) -> Fitted {
+        let bent = |from: &[f64]| Fitted {
+            parameters: [from, &self.guess[STRAIGHT_PARAMETERS..]].concat(),
+            ..best.clone()
+        };
+        let mut starts = vec![
+            bent(&best.parameters),
+            bent(&self.guess[..STRAIGHT_PARAMETERS]),
+        ];
+        // In these, the bent part starts with most of what the straight part had.
+        for steps in [1.0, 4.0] {
+            let mut start = bent(&best.parameters);
+            start.parameters[STRAIGHT_PARAMETERS] += f64::ln(steps);
+            start.parameters[STRAIGHT_CONTEXT] -= 2.0;
+            starts.push(start);
+        }
+        self.best_of(best, starts, 16, GAIN_FOR_A_BEND)
     }
 
     /// The settings that differ from these in one way of scheduling.

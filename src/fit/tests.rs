@@ -6,6 +6,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::dispatch::{Load, Pace, Schedule, StopConditions};
+use crate::seed;
 use crate::sim::model::costs::{Batch, Costs};
 use crate::sim::model::virtual_time;
 use crate::synth::{Arrivals, ClassSpec, Lengths, Spec};
@@ -237,36 +238,58 @@ fn a_column_of_replicas_that_names_each_request_is_blamed() {
     assert!(error.to_string().contains("column `replica`"), "{error}");
 }
 
-#[test]
-fn a_log_of_four_replicas_that_names_none_is_not_taken_for_one() {
-    let one = run(300, Pace::Speed(4.0));
-    let trace = one.with_rows(
-        one.rows
-            .iter()
-            .map(|row| Row {
-                run: Default::default(),
-                ..row
-            })
-            .collect(),
-    );
+/// A log of so many replicas that names none, with four requests a second for each.
+fn unnamed_log(replicas: u32, edit: impl Fn(&mut Row)) -> Table {
+    let unrun = |row| Row {
+        run: Default::default(),
+        ..row
+    };
+    let one = run(1500, Pace::Speed(replicas.into()));
+    let trace = one.with_rows(one.rows.iter().map(unrun).collect());
     let schedule = Schedule::new(Arc::new(trace), Load::default()).unwrap();
-    let four = ModelledFleet::new(4, Router::RoundRobin);
+    let fleet = ModelledFleet::new(replicas, Router::RoundRobin);
     let served = virtual_time::run_fleet(
         &schedule,
         Default::default(),
-        &Settings {
-            costs: usual_server().costs,
-            ..Settings::exact()
-        },
-        four,
+        &usual_server(),
+        fleet,
         Default::default(),
     );
-    let log = served.rows().map(|(_, row)| Row {
-        run: Default::default(),
-        ..row
+    let log = served.rows().map(|(_, mut row)| {
+        edit(&mut row);
+        unrun(row)
     });
-    let model = fit_anyway(&[Table::new(log, Default::default())], Layout::default()).unwrap();
+    Table::new(log, Default::default())
+}
+
+#[test]
+fn a_log_of_several_replicas_that_names_none_is_not_taken_for_one() {
+    let model = fit_anyway(&[unnamed_log(4, |_| {})], Layout::default()).unwrap();
     assert_eq!(model.several_replicas, Some(ReplicaSign::Times));
+    let shows = |replicas| lockstep::shows_several_replicas(&unnamed_log(replicas, |_| {}));
+    assert_eq!([1, 2, 8].map(shows), [false, true, true]);
+}
+
+#[test]
+fn rough_times_do_not_make_one_replica_look_like_several() {
+    for (arrival_us, e2e_us, scatter_us) in [
+        (1_000_000, 1000, 0.0),
+        (1_000_000, 10_000, 0.0),
+        (1000, 1000, 0.0),
+        (1, 1, 8000.0),
+        (1, 1, 15_000.0),
+        (1, 1, 40_000.0),
+    ] {
+        let log = unnamed_log(1, |row| {
+            let late_us = (scatter_us * seed::fraction(seed::mix(1, row.id))) as i64;
+            row.arrival.0 -= row.arrival.0 % arrival_us;
+            row.served.e2e_us = row.served.e2e_us.map(|us| us - us % e2e_us + late_us);
+        });
+        assert!(
+            !lockstep::shows_several_replicas(&log),
+            "{arrival_us} {e2e_us} {scatter_us}"
+        );
+    }
 }
 
 #[test]
@@ -497,5 +520,31 @@ proptest! {
     #[test]
     fn a_model_that_is_cut_short_is_refused(length in 0..STORED.trim_end().len()) {
         prop_assert!(ServerModel::parse(&STORED[..length], "").is_err());
+    }
+}
+
+#[test]
+fn a_step_that_grows_ever_less_with_its_context_is_fitted_at_both_ends() {
+    let costs = Costs {
+        full_context_ms: 120.0,
+        half_context_tokens: 4000.0,
+        ..usual_server().costs
+    };
+    let server = Settings {
+        costs,
+        ..usual_server()
+    };
+    let runs = [2, 40].map(|slots| run_on(server.clone(), 200, Pace::Concurrency(slots)));
+    let model = fit(&runs, Layout::default()).unwrap();
+    for (requests, context_tokens, true_ms) in
+        [(2, 500, 34.3), (2, 4000, 81.0), (12, 12_000, 116.0)]
+    {
+        let batch = Batch {
+            requests,
+            context_tokens,
+            ..Batch::default()
+        };
+        let error = model.costs.of_step_ms(&batch)[0] / true_ms - 1.0;
+        assert!(error.abs() < 0.06, "{context_tokens}: {model:?}");
     }
 }

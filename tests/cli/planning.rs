@@ -239,3 +239,26 @@ fn a_plan_judges_a_class_that_is_absent_from_the_peak() {
         .1
         .assert(3, &["--input-tokens 60000"]);
 }
+
+#[test]
+#[ignore = "reads the recordings in TAILGATE_H100_RUNS"]
+fn each_of_the_real_h100_recordings_is_fitted_as_one_replica_without_a_limit() {
+    let folder = outside_data("TAILGATE_H100_RUNS");
+    let paths = ["general", "codegen", "roleplay"]
+        .map(|name| format!("{}/{name}.parquet", folder.display()));
+    for fitted in &paths {
+        let place = Place::new();
+        place.ok(&format!("fit {fitted} --out m.json"));
+        // None of these loads met the server's limit of 128, and each is of one replica.
+        let model: Value = serde_json::from_str(&place.read("m.json")).unwrap();
+        assert!(
+            model["limits"]["max_running"].is_null() && model["several_replicas"].is_null(),
+            "{model}"
+        );
+        place
+            .run(&format!(
+                "predict {fitted} --server m.json --slo 'ttft:p95<100ms'"
+            ))
+            .assert(0, &[]);
+    }
+}

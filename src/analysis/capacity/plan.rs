@@ -81,6 +81,9 @@ pub struct Confirmation {
     /// Of the tightest SLO on this class and metric.
     #[serde(skip)]
     pub limit_ms: Option<f64>,
+    /// How much of that limit the model had the whole fleet use.
+    #[serde(skip)]
+    pub fleet_strain: f64,
 }
 
 impl Confirmation {
@@ -98,7 +101,10 @@ impl Confirmation {
         } else {
             AGREEMENT
         };
-        if (self.measured_ms - predicted_ms).abs() <= small_ms {
+        // Even a small error matters if the fleet would miss its limit with it.
+        if self.is_over_its_limit() && self.fleet_strain * self.measured_ms > predicted_ms {
+            Agreement::Slower
+        } else if (self.measured_ms - predicted_ms).abs() <= small_ms {
             Agreement::Agrees
         } else if self.measured_ms > predicted_ms * bound {
             Agreement::Slower

@@ -385,22 +385,33 @@ fn equal_costs_are_a_tie() {
     );
 }
 
+/// How a real run agrees with a prediction under a limit of a second.
+fn agreement_of(measured_ms: f64, predicted_ms: f64, fleet_strain: f64) -> Agreement {
+    let confirmation = Confirmation {
+        run: String::new(),
+        replicas: 1,
+        class: "chat".into(),
+        metric: crate::analysis::Metric::Ttft,
+        quantile: 0.95,
+        measured_ms,
+        predicted_ms: Some(predicted_ms),
+        interval_ms: Some([100.0, 5000.0]),
+        limit_ms: Some(1000.0),
+        fleet_strain,
+    };
+    confirmation.agreement()
+}
+
+#[test]
+fn a_small_error_disagrees_if_the_fleet_would_miss_its_limit_with_it() {
+    assert_eq!(agreement_of(1120.0, 1040.0, 0.98), Agreement::Slower);
+    assert_eq!(agreement_of(1120.0, 1040.0, 0.8), Agreement::Agrees);
+    assert_eq!(agreement_of(1020.0, 1040.0, 0.98), Agreement::Agrees);
+}
+
 #[test]
 fn a_real_run_agrees_within_a_fixed_bound_however_wide_the_interval() {
-    let agreement = |measured_ms| {
-        let confirmation = Confirmation {
-            run: String::new(),
-            replicas: 1,
-            class: "chat".into(),
-            metric: crate::analysis::Metric::Ttft,
-            quantile: 0.95,
-            measured_ms,
-            predicted_ms: Some(700.0),
-            interval_ms: Some([100.0, 5000.0]),
-            limit_ms: Some(1000.0),
-        };
-        confirmation.agreement()
-    };
+    let agreement = |measured_ms| agreement_of(measured_ms, 700.0, 0.5);
     assert_eq!(
         [300.0, 600.0, 990.0, 1010.0].map(agreement),
         [

@@ -57,16 +57,16 @@ impl<'a> Calibration<'a> {
     pub fn fit(&self) -> Option<Reference> {
         let guess = self.first_guess()?;
         let improve =
-            |start: [f64; 8], rounds| minimise(start, rounds, |logs| self.errors(&from_logs(logs)));
+            |start: &[f64], rounds| minimise(start, rounds, |logs| self.errors(&from_logs(logs)));
         // An error hardly moves with a limit that is not reached, so both cases are tried.
         let starts = [guess.slots, NO_LIMIT_ON_SLOTS].map(|slots| Reference { slots, ..guess });
-        let [limited, unlimited] = starts.map(|start| improve(logs(&start), ROUNDS_TO_CHOOSE));
+        let [limited, unlimited] = starts.map(|start| improve(&logs(&start), ROUNDS_TO_CHOOSE));
         let (better, _) = if limited.1 < unlimited.1 {
             limited
         } else {
             unlimited
         };
-        Some(from_logs(&improve(better, ROUNDS).0))
+        Some(from_logs(&improve(&better, ROUNDS).0))
     }
 
     fn errors(&self, reference: &Reference) -> Vec<f64> {
@@ -166,8 +166,8 @@ fn logs(reference: &Reference) -> [f64; 8] {
     numbers.map(f64::ln)
 }
 
-fn from_logs(logs: &[f64; 8]) -> Reference {
-    let numbers = logs.map(f64::exp);
+fn from_logs(logs: &[f64]) -> Reference {
+    let numbers = Vec::from_iter(logs.iter().map(|own| own.exp()));
     Reference {
         overhead: numbers[0],
         per_own_token: numbers[1],

@@ -102,7 +102,7 @@ impl Display for CaveatDetail {
                         "one prompt missed the cache {misses} times before it was found there"
                     ),
                     ReplicaSign::Times => {
-                        "several explain its times far better; name each in the column `replica`"
+                        "its replies end between each other's steps; name each in the column `replica`"
                             .into()
                     }
                     ReplicaSign::Counters => {

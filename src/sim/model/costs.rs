@@ -29,6 +29,12 @@ pub struct Costs {
     pub full_batch_ms: f64,
     pub half_batch_tokens: f64,
     pub per_1000_context_tokens_ms: f64,
+    /// Attention over few tokens leaves a part of the GPU idle, so the first tokens of a batch's
+    /// context cost more. They add up to this, and `half_context_tokens` add half of it.
+    #[serde(default)]
+    pub full_context_ms: f64,
+    #[serde(default)]
+    pub half_context_tokens: f64,
     /// What a step adds if it has any prefill.
     pub prefill_step_ms: f64,
     /// What a step with prefill adds for the context of the requests that decode in it. Such a step
@@ -96,7 +102,9 @@ impl Costs {
         let tokens = f64::from(batch.requests + batch.prefill_tokens);
         let weights =
             self.step_ms + self.full_batch_ms * tokens / (tokens + self.half_batch_tokens);
+        let context = batch.context_tokens as f64;
         let decode = weights
+            + self.full_context_ms * context / (context + self.half_context_tokens).max(1.0)
             + self.per_request_ms * f64::from(batch.requests)
             + self.per_1000_context_tokens_ms * batch.context_tokens as f64 / 1e3;
         if batch.prefill_tokens == 0 {

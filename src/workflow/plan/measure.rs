@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use super::probes::Target;
+
 use crate::analysis::capacity::Confirmation;
-use crate::analysis::{self, Criteria, Measured, Metric};
+use crate::analysis::{self, Criteria, Measured, Metric, SloResult};
 use crate::dispatch::{Overflow, Schedule};
 use crate::error::{Error, Result};
 use crate::fit::{Layout, ServerModel, has_more_hits};
 use crate::replay::{LastRun, RunOptions, Workload};
+
 use crate::trace::{Name, ReplicaSign, Row, Table};
 use crate::workflow::predict::Predictor;
 use crate::workflow::results_folder::ResultsFolder;
@@ -113,13 +115,13 @@ fn without_speculation(mut row: Row) -> Row {
 }
 
 /// Each class's tail in a real run beside the model's for the same schedule, and whether the real
-/// run had clearly more cache hits.
+/// run had clearly more cache hits. `of_fleet` is what the model says of the whole fleet.
 pub fn compare(
     model: &ServerModel,
     run: &Table,
     sent: &Schedule,
     replicas: u32,
-    criteria: &Criteria,
+    of_fleet: &[SloResult],
 ) -> Result<(Vec<Confirmation>, bool)> {
     // The run was of made-up words, so both it and the model are taken at their acceptance.
     let mut model = model.clone();
@@ -151,12 +153,16 @@ pub fn compare(
             .latency_ms
             .get(&prediction.metric)
             .filter(|spread| spread.count >= FEWEST_TO_CONFIRM)?;
-        let slos = criteria
-            .slos
-            .iter()
-            .filter(|slo| slo.metric() == Some(prediction.metric) && slo.covers(&prediction.class));
+        let results = of_fleet.iter().filter(|result| {
+            result.slo.metric() == Some(prediction.metric) && result.slo.covers(&prediction.class)
+        });
+
         Some(Confirmation {
-            limit_ms: slos.filter_map(|slo| slo.limit_ms()).reduce(f64::min),
+            limit_ms: results
+                .clone()
+                .filter_map(|result| result.slo.limit_ms())
+                .reduce(f64::min),
+            fleet_strain: results.map(SloResult::strain).fold(0.0, f64::max),
             run: run.origin.clone(),
             replicas,
             class: prediction.class,

@@ -128,7 +128,10 @@ impl Planner<'_> {
             (!is_ruled_out(Some(&model), &measured)).then(|| self.find_fleet(&model, &mut demand));
 
         for _ in 0..MOST_CONFIRMATIONS {
-            let Some(SearchOutcome::Fleet { fleet, .. }) = outcome else {
+            let Some(SearchOutcome::Fleet {
+                fleet, ref report, ..
+            }) = outcome
+            else {
                 break;
             };
             self.watcher.say(&format!(
@@ -142,7 +145,7 @@ impl Planner<'_> {
                 .confirm(with_productions_steps(share, &model))
                 .await?;
             let (confirmations, has_more_hits) =
-                measure::compare(&model, &run, &sent, fleet.replicas, &self.modelled)?;
+                measure::compare(&model, &run, &sent, fleet.replicas, &report.slos)?;
             measured.confirmations = confirmations;
             measured.add_confirming_run(&Measured::of(&run), self.criteria);
             let agreement = measured
