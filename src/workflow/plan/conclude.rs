@@ -15,7 +15,6 @@ use crate::error::Result;
 use crate::fit::ServerModel;
 use crate::sim::model::fleet::ModelledFleet;
 use crate::trace::Loss;
-use crate::workflow::predict::Predictor;
 
 /// What the real runs have shown.
 #[derive(Default)]
@@ -263,14 +262,7 @@ impl Planner<'_> {
             ) => {
                 let (limit, model) = (model.limits.max_running, &model.within_seen());
                 if let Some(most) = model.limits.max_running.filter(|own| Some(*own) != limit) {
-                    let schedule = &demand.peak;
-                    let [_, running] = Predictor {
-                        model,
-                        schedule,
-                        fleet: fewest,
-                    }
-                    .likely(false)
-                    .running;
+                    let running = self.search_of_peak(model, demand).running_on(fewest);
                     plan.caveats
                         .extend((running >= most).then(|| CaveatDetail::HeldToSeen(most).note()));
                 }

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::peak::{LoadProfile, Window};
 use super::planner::Planner;
-use super::search::{self, FleetSearch, JudgedClasses};
+use super::search::{self, FleetSearch, JudgedClasses, Trials};
 use crate::analysis::capacity::{CurvePoint, Hour};
 use crate::analysis::{Caveat, CaveatDetail, Report, SloResult, SloStatus};
 use crate::dispatch::{Load, Schedule};
@@ -38,6 +38,8 @@ pub struct PeakDemand<'a> {
     pub window: Window,
     pub load: Load,
     pub peak: Schedule,
+    /// What the latest search has found on `peak`.
+    trials: Trials,
     /// The classes that are judged in a window.
     pub judged: JudgedClasses,
     /// The classes of which no window has enough, and a schedule of their requests from all over
@@ -114,6 +116,7 @@ impl<'a> Planner<'a> {
         };
         Ok(PeakDemand {
             peak: profile.schedule(&window, WARM_UP, &load)?,
+            trials: Trials::default(),
             profile,
             peaks,
             window,
@@ -149,6 +152,16 @@ impl<'a> Planner<'a> {
         )
     }
 
+    /// `model` must be that of the latest `find_fleet`, within what it has seen.
+    pub(super) fn search_of_peak<'s>(
+        &'s self,
+        model: &'s ServerModel,
+        demand: &'s PeakDemand,
+    ) -> FleetSearch<'s> {
+        self.search(model, &demand.peak, &demand.judged)
+            .sharing(&demand.trials)
+    }
+
     /// Searches for the smallest fleet, and moves `demand` to the window that needs the most
     /// replicas.
     pub(super) fn find_fleet(&self, model: &ServerModel, demand: &mut PeakDemand) -> SearchOutcome {
@@ -168,7 +181,8 @@ impl<'a> Planner<'a> {
             prefill_replicas: a.prefill_replicas.max(b.prefill_replicas),
             ..a
         };
-        let search = self.search(model, &demand.peak, &demand.judged);
+        demand.trials = Trials::default();
+        let search = self.search_of_peak(model, demand);
         let mut fewest = match search.cheapest(guess) {
             Ok(fewest) => fewest,
             Err(largest) => return none(&search, largest),
@@ -182,7 +196,10 @@ impl<'a> Planner<'a> {
             let Ok(schedule) = demand.profile.schedule(&window, WARM_UP, &demand.load) else {
                 continue;
             };
-            let search = self.search(model, &schedule, &demand.judged);
+            let trials = Trials::default();
+            let search = self
+                .search(model, &schedule, &demand.judged)
+                .sharing(&trials);
             if search.point(fewest).meets_slos {
                 continue;
             }
@@ -200,7 +217,7 @@ impl<'a> Planner<'a> {
                 }
                 Err(largest) => return none(&search, largest),
             }
-            (demand.window, demand.peak) = (window, schedule);
+            (demand.window, demand.peak, demand.trials) = (window, schedule, trials);
         }
         if let Some((judged, schedule)) = &demand.rare {
             let search = self.search(model, schedule, judged);
@@ -210,7 +227,7 @@ impl<'a> Planner<'a> {
             }
         }
 
-        let search = self.search(model, &demand.peak, &demand.judged);
+        let search = self.search_of_peak(model, demand);
         let (fleet, mut report) = search.safe(fewest, self.fleet.spares);
         if !search::is_sure(&report) && search.is_held_back_by_its_router(fleet) {
             return SearchOutcome::NoFleet(search.point(fleet), Box::new(report));
@@ -266,9 +283,9 @@ impl<'a> Planner<'a> {
         fleet: ModelledFleet,
     ) -> Vec<CurvePoint> {
         let (criteria, price) = (&self.modelled, self.price_of_prefill());
+        let of_peak = self.search_of_peak(model, demand);
         let point = |fleet: ModelledFleet| {
-            let mut point =
-                FleetSearch::new(model, &demand.peak, criteria, price, &demand.judged).point(fleet);
+            let mut point = of_peak.point(fleet);
             if point.meets_slos
                 && let Some((judged, schedule)) = &demand.rare
             {

@@ -1,7 +1,7 @@
 //! Finds, in virtual time, the fewest replicas that meet the SLOs on one window of a trace.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use rayon::prelude::*;
 
@@ -51,14 +51,24 @@ pub struct FleetSearch<'a> {
     criteria: &'a Criteria,
     /// What a prefill replica costs, in decode replicas.
     price_of_prefill: f64,
-    tried: Mutex<BTreeMap<ModelledFleet, Trial>>,
+    tried: Trials,
 }
+
+/// The fleets that have been simulated with one model on one schedule. Its clones share them.
+#[derive(Clone, Default)]
+pub struct Trials(Arc<Mutex<BTreeMap<ModelledFleet, Trial>>>);
 
 #[derive(Clone)]
 struct Trial {
     point: CurvePoint,
-    /// Whether the replicas nearly never ran more than one request at once.
-    is_idle: bool,
+    /// The p95 of the requests that ran at once on a replica.
+    running: u32,
+}
+
+impl Trial {
+    fn is_idle(&self) -> bool {
+        self.running <= 1
+    }
 }
 
 /// A class with too few requests to be judged still counts with the value that it has.
@@ -85,7 +95,14 @@ impl<'a> FleetSearch<'a> {
             schedule,
             criteria,
             price_of_prefill,
-            tried: Mutex::default(),
+            tried: Trials::default(),
+        }
+    }
+
+    pub fn sharing(self, trials: &Trials) -> Self {
+        Self {
+            tried: trials.clone(),
+            ..self
         }
     }
 
@@ -98,7 +115,7 @@ impl<'a> FleetSearch<'a> {
     }
 
     fn try_out(&self, fleet: ModelledFleet) -> Trial {
-        let tried = || self.tried.lock().unwrap_or_else(PoisonError::into_inner);
+        let tried = || self.tried.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(trial) = tried().get(&fleet) {
             return trial.clone();
         }
@@ -115,7 +132,7 @@ impl<'a> FleetSearch<'a> {
                 cached_share: likely.measured.cached_share(),
                 slos,
             },
-            is_idle: likely.running[1] <= 1,
+            running: likely.running[1],
         };
         tried().insert(fleet, trial.clone());
         trial
@@ -125,13 +142,21 @@ impl<'a> FleetSearch<'a> {
         self.try_out(fleet).point
     }
 
+    pub fn running_on(&self, fleet: ModelledFleet) -> u32 {
+        self.try_out(fleet).running
+    }
+
     /// Whether the first of these fleets meets the SLOs. Idle cores try the later ones, which the
     /// search may need next, so that its result does not depend on their number.
     fn first_meets(&self, fleets: impl IntoIterator<Item = ModelledFleet>) -> bool {
         let mut fleets = fleets.into_iter();
         let first = fleets.next().expect("there is a fleet to try");
-        let is_new =
-            |fleet: &ModelledFleet| self.tried.lock().is_ok_and(|own| !own.contains_key(fleet));
+        let is_new = |fleet: &ModelledFleet| {
+            self.tried
+                .0
+                .lock()
+                .is_ok_and(|own| !own.contains_key(fleet))
+        };
         if is_new(&first) {
             let next = fleets.filter(is_new).take(rayon::current_num_threads() - 1);
             let all = Vec::from_iter([first].into_iter().chain(next));
@@ -167,7 +192,7 @@ impl<'a> FleetSearch<'a> {
         ]) {
             // A rare class can still wait on replicas that are mostly idle, so the search gives up
             // only after trying the largest fleet.
-            let is_idle = self.try_out(fleet(enough)).is_idle;
+            let is_idle = self.try_out(fleet(enough)).is_idle();
             let is_hopeless = is_idle && enough > 1 || enough > 8 * (guess + 1) || enough == most;
             if is_hopeless && !meets(&[most]) {
                 return Err(fleet(most));
@@ -269,7 +294,7 @@ impl<'a> FleetSearch<'a> {
         let strain = |fleet| tightest(&self.point(fleet).slos).map_or(0.0, SloResult::strain);
         let doubled = fleet.plus(fleet.replicas);
         fleet.router.follows_prefixes()
-            && !self.try_out(doubled).is_idle
+            && !self.try_out(doubled).is_idle()
             && strain(doubled) > HARDLY_LESS * strain(fleet)
     }
 
