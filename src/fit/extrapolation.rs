@@ -6,6 +6,9 @@ use super::model::{FittedRun, ServerModel};
 const FIRST_TOKEN_FORM_ERROR: f64 = 0.06;
 /// The interval of a later token's time is widened by this for effects that the model lacks.
 const LATER_TOKEN_FORM_ERROR: f64 = 0.025;
+/// In a closed loop, requests end and start in waves, and a small error in a step changes which of
+/// them meet. So there the interval of a first token's time is also widened by this.
+const CLOSED_LOOP_ERROR: f64 = 0.2;
 /// An interval is widened by at least this share of the error on held-out requests.
 const HELD_OUT_WEIGHT: f64 = 0.6;
 /// The few requests that are held out show this much error by chance. What is beyond it is a lack
@@ -40,6 +43,7 @@ pub struct OperatingPoint {
     pub tokens_in_use: u32,
     pub prompt_tokens: u32,
     pub cached_share: f64,
+    pub is_closed_loop: bool,
 }
 
 /// A prediction lies outside what its model has seen. A run with these settings would cover it.
@@ -136,6 +140,11 @@ impl ServerModel {
         } else {
             -(1.0 - operating_point.cached_share).max(0.05).ln()
         };
+        let waves = if operating_point.is_closed_loop {
+            CLOSED_LOOP_ERROR
+        } else {
+            0.0
+        };
         let missing = 1.0 / self.seen.requests.max(1) as f64 - 1.0 / FEWEST_FOR_A_P95 as f64;
         let few_requests = FEW_REQUESTS_WEIGHT * missing.max(0.0).sqrt();
         let width = |form: f64, held_out: f64, p95s: fn(&FittedRun) -> Option<[f64; 2]>| {
@@ -147,7 +156,9 @@ impl ServerModel {
                 .hypot(few_requests)
         };
         Some([
-            width(FIRST_TOKEN_FORM_ERROR, error.ttft, |run| run.ttft_ms).hypot(untried_cache),
+            width(FIRST_TOKEN_FORM_ERROR, error.ttft, |run| run.ttft_ms)
+                .hypot(untried_cache)
+                .hypot(waves),
             width(
                 LATER_TOKEN_FORM_ERROR,
                 error.tpot.unwrap_or(error.ttft),

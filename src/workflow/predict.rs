@@ -8,7 +8,7 @@ use crate::analysis::{
     self, CaveatDetail, ClassSummary, Criteria, Evidence, Measured, Report, SamplesBuilder,
     quantile,
 };
-use crate::dispatch::{Demand, Schedule, StopConditions};
+use crate::dispatch::{Demand, Pace, Schedule, StopConditions};
 use crate::fit::{Extrapolation, OperatingPoint, ServerModel};
 use crate::sim::Settings;
 use crate::sim::model::fleet::{Change, ModelledFleet};
@@ -88,8 +88,9 @@ impl Likely {
             .with_rows(table.rows.iter().map(stored).collect())
     }
 
-    fn operating_point(&self, class: &ClassSummary) -> OperatingPoint {
+    fn operating_point(&self, class: &ClassSummary, pace: Pace) -> OperatingPoint {
         OperatingPoint {
+            is_closed_loop: matches!(pace, Pace::Concurrency(_)),
             running: self.running,
             tokens_in_use: self.tokens_in_use,
             prompt_tokens: class
@@ -191,7 +192,7 @@ impl Predictor<'_> {
             || rayon::join(|| at_speed(factor), || at_speed(1.0 / factor)),
         );
         let uncertainty = |class: &ClassSummary| {
-            let operating_point = likely.operating_point(class);
+            let operating_point = likely.operating_point(class, self.schedule.load.pace);
             let note = |beyond: Extrapolation| {
                 let detail = CaveatDetail::Unseen {
                     class: class.class.clone(),

@@ -303,13 +303,27 @@ fn a_table_with_words_for_priorities_is_read_without_them_and_says_so() {
 
 #[test]
 fn the_query_for_keda_names_a_model_of_any_spelling() {
-    let place = with_trace(&model(|_| {}), 600, 2.0, |_, row| {
-        row["model"] = json!("qwen3:8b 'a' #\"b\"")
+    let place = with_trace(&model(|_| {}), 4000, 2.0, |number, row| {
+        row["model"] = json!("qwen3:8b 'a' #\"b\"");
+        // The rate rises steadily to ten a second.
+        row["arrival"] = json!(1_767_603_600.0 + 12.6 * f64::from(number).sqrt());
     });
-    place.ok(&format!("{PLAN} --slo 'ttft:p95<1s' --startup-time 1m"));
+    place.ok(&format!("{PLAN} --slo 'ttft:p95<1s' --startup-time 10s"));
     let line = r#"query: 'sum(avg_over_time(vllm:num_requests_running{model_name="qwen3:8b ''a'' #\"b\""}[1m])) +"#;
     let page = place.read("plan/plan.md");
     assert!(page.contains(line), "{page}");
+}
+
+#[test]
+fn a_closed_loop_has_a_wider_interval_of_ttft_than_an_open_one_of_its_load() {
+    let place = with_trace(&model(|_| {}), 300, 0.5, |_, _| {});
+    let width = |flags: &str| {
+        let line =
+            format!("predict t.jsonl --server model.json --slo 'ttft:p95<1s' --json - {flags}");
+        let slo = place.run(&line).json()["slos"][0].take();
+        slo["interval_ms"][1].as_f64().unwrap() / slo["value"].as_f64().unwrap()
+    };
+    assert!(width("--concurrency 1") > 1.03 * width(""));
 }
 
 #[test]

@@ -309,7 +309,17 @@ impl<'a> Planner<'a> {
                     .map(|size| ModelledFleet { router, ..size }),
             );
         }
-        fleets.into_par_iter().with_max_len(1).map(point).collect()
+        // A fleet that is too small holds most requests in its queues, so only one of those is in
+        // memory at a time.
+        let (small, others): (Vec<_>, Vec<_>) = fleets
+            .iter()
+            .partition(|own| own.replicas + 1 < fleet.replicas);
+        let simulate = |own: ModelledFleet| drop(of_peak.point(own));
+        rayon::join(
+            || small.into_iter().for_each(simulate),
+            || others.into_par_iter().with_max_len(1).for_each(simulate),
+        );
+        fleets.into_par_iter().map(point).collect()
     }
 
     /// The replicas that each hour's peak needs, with the same margin as the whole trace's peak.
