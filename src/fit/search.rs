@@ -480,7 +480,13 @@ impl<'a> Search<'a> {
     fn without_needless_limits(&self, mut best: Fitted, published: &Settings) -> Fitted {
         let resets: [fn(&mut Settings, &Settings); 3] = [
             |own, published| own.slots = published.slots,
-            |own, published| own.kv_tokens = published.kv_tokens,
+            |own, published| {
+                own.kv_tokens = published.kv_tokens;
+                // Only a cache that has an end can spill.
+                if own.kv_tokens.is_none() {
+                    own.host_cache_tokens = 0;
+                }
+            },
             |own, published| own.cache_tokens = published.cache_tokens,
         ];
         let limits = |own: &Settings| (own.slots, own.kv_tokens, own.cache_tokens);

@@ -8,7 +8,7 @@ use crate::sim::QueueOrder;
 const SPEED_ERROR: f64 = 0.04;
 /// It grows by these shares of the logarithms of the factors by which the budget of tokens, the cache
 /// and the largest batch were changed. Runs with one size cannot show what else that size affects.
-const SPEED_ERROR_OF_CHANGES: [f64; 3] = [0.12, 0.3, 0.06];
+const SPEED_ERROR_OF_CHANGES: [f64; 3] = [0.12, 0.4, 0.06];
 /// There is no prediction for a budget of tokens or a cache that has changed by a larger factor.
 const MOST_CHANGE: f64 = 4.0;
 /// The room that is left for a cache differs by about this factor from start to start.

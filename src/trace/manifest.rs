@@ -185,7 +185,7 @@ pub enum ReplicaSign {
     Caches(u32),
     /// The server's counters rise and fall, or count only a part of the requests.
     Counters,
-    /// Several replicas explain a recording's times far better than one.
+    /// A recording's replies end between each other's steps, which those of one replica do not.
     Times,
 }
 

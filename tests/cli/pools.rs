@@ -302,6 +302,20 @@ fn a_table_with_words_for_priorities_is_read_without_them_and_says_so() {
 }
 
 #[test]
+fn priorities_are_read_also_if_the_first_rows_have_none() {
+    let place = Place::new();
+    let rows: String = (0..1000).map(|second| format!("{second},9,9,\n")).collect();
+    place.write(
+        "t.csv",
+        format!("time_s,input_tokens,output_tokens,priority\n{rows}1000,9,9,5\n"),
+    );
+    assert_eq!(
+        place.rows("t.csv")[1000]["parameters"],
+        json!(["priority=5"])
+    );
+}
+
+#[test]
 fn the_query_for_keda_names_a_model_of_any_spelling() {
     let place = with_trace(&model(|_| {}), 4000, 2.0, |number, row| {
         row["model"] = json!("qwen3:8b 'a' #\"b\"");

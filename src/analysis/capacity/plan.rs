@@ -102,7 +102,9 @@ impl Confirmation {
             AGREEMENT
         };
         // Even a small error matters if the fleet would miss its limit with it.
-        if self.is_over_its_limit() && self.fleet_strain * self.measured_ms > predicted_ms {
+        let would_miss = self.fleet_strain * self.measured_ms > predicted_ms;
+        let is_slower = self.measured_ms > predicted_ms + self.metric.floor_ms();
+        if self.is_over_its_limit() && is_slower && would_miss {
             Agreement::Slower
         } else if (self.measured_ms - predicted_ms).abs() <= small_ms {
             Agreement::Agrees

@@ -102,7 +102,8 @@ impl Display for CaveatDetail {
                         "one prompt missed the cache {misses} times before it was found there"
                     ),
                     ReplicaSign::Times => {
-                        "its replies end between each other's steps; name each in the column `replica`"
+                        "its replies end between each other's steps; name each in the column \
+                         `replica`, or fit with --ranks 1 if it is one"
                             .into()
                     }
                     ReplicaSign::Counters => {

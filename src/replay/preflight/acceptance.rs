@@ -123,7 +123,7 @@ struct Pace {
     step_us: u32,
 }
 
-/// Whether the chunks of one or more rounds of each kind of prompt show drafts. A server may also
+/// Whether the chunks of some rounds of each kind of prompt show drafts. A server may also
 /// send its tokens in batches, whose size does not depend on the text. A busy machine joins chunks
 /// by chance, but that makes the time between them as much longer, and drafts do not.
 fn chunks_show_drafts(natural: &[Pace], made_up: &[Pace]) -> bool {
@@ -230,7 +230,9 @@ impl AcceptanceProber<'_> {
         let made_up = self.count(&prompts, &forced).await;
         let has_counts = natural.have_counted_drafts();
         let seems_to_draft = has_counts
-            || chunks_show_drafts(&[natural.pace()], &[made_up.pace()])
+            || made_up.tokens() > 0
+                && clearly_differ(natural.tokens_per_step(), made_up.tokens_per_step())
+                && made_up.step_us() >= SHORTEST_STEP_US
                 && !self.counters().await.rules_out_drafts();
         if natural.tokens() == 0 || !seems_to_draft && natural.tokens_per_step() < LEAST_GAIN {
             return None;

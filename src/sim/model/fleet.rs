@@ -141,7 +141,8 @@ pub struct Fleet<'a> {
     prefill: Routing,
     autoscaler: Option<Autoscaler>,
     clock_events: BinaryHeap<Reverse<(i64, ClockEvent)>>,
-    open: HashMap<usize, Open>,
+    /// Boxed, since an overloaded fleet has many and a growing map keeps much room unused.
+    open: HashMap<usize, Box<Open>>,
     now_us: i64,
     /// The open requests that have had no output yet.
     pub without_output: usize,
@@ -270,7 +271,7 @@ impl<'a> Fleet<'a> {
                 ..Ended::default()
             },
         };
-        self.open.insert(client, open);
+        self.open.insert(client, Box::new(open));
         self.without_output += 1;
         self.route(client);
     }

@@ -11,13 +11,15 @@ use crate::error::{Error, Result};
 use crate::fit::{Layout, ServerModel, has_more_hits};
 use crate::replay::{LastRun, RunOptions, Workload};
 
-use crate::trace::{Name, ReplicaSign, Row, Table};
+use crate::trace::{Name, ReplicaSign, Row, Table, classes};
 use crate::workflow::predict::Predictor;
 use crate::workflow::results_folder::ResultsFolder;
 use crate::workflow::runner::{Runner, refuse_other_users};
 
 /// A class's tail is compared with the model only if the class has this many requests.
 const FEWEST_TO_CONFIRM: usize = 20;
+/// An SLO on a p90 or above allows a smaller share of misses than this.
+const MOST_MISSES_OF_A_TAIL: f64 = 0.11;
 
 pub struct Replica<'a, R> {
     pub runner: R,
@@ -157,12 +159,18 @@ pub fn compare(
             result.slo.metric() == Some(prediction.metric) && result.slo.covers(&prediction.class)
         });
 
+        // An error in a p95 says little about a median.
+        let of_own_tail = results.clone().filter(|result| {
+            let is_own = result.slo.pooled_as().is_some()
+                || classes::includes(&result.class, &prediction.class);
+            is_own && result.slo.allowed_misses() < Some(MOST_MISSES_OF_A_TAIL)
+        });
+        let fleet_strain = of_own_tail.map(SloResult::strain).fold(0.0, f64::max);
         Some(Confirmation {
             limit_ms: results
-                .clone()
                 .filter_map(|result| result.slo.limit_ms())
                 .reduce(f64::min),
-            fleet_strain: results.map(SloResult::strain).fold(0.0, f64::max),
+            fleet_strain,
             run: run.origin.clone(),
             replicas,
             class: prediction.class,

@@ -346,7 +346,7 @@ pub fn busy_replicas(model: &ServerModel, schedule: &Schedule) -> u32 {
         let batch = fitting
             .min(limits.max_running.map_or(f64::MAX, f64::from))
             .max(1.0);
-        let per_token_ms = costs.step_ms / batch
+        let per_token_ms = (costs.step_ms + costs.full_context_ms) / batch
             + costs.per_request_ms
             + costs.per_1000_context_tokens_ms * input / 1e3;
         work_ms += costs.per_1000_prefill_tokens_ms * input / 1e3 + per_token_ms * output;

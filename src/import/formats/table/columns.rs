@@ -100,7 +100,7 @@ impl<'a> Names<'a> {
         // A column called `input` may as well hold the prompt.
         let fits = |seen: &&Seen| match meaning {
             Reasoning | Total | Images | Written => seen.holds_counts(),
-            Meaning::Priority => 2 * seen.numbers > seen.values,
+            Meaning::Priority => seen.values == 0 || 2 * seen.numbers > seen.values,
             Input | Output => seen.holds_counts() || seen.numbers == seen.values,
             // These are found with the other columns of the cache.
             Cached | CacheRead | CacheWrite => false,
@@ -303,7 +303,6 @@ impl Columns {
             ));
         }
         if let Some(seen) = names.find(Meaning::Priority.word())
-            && seen.values > 0
             && !self.has(Meaning::Priority)
             && hints.column(Meaning::Priority.word()).is_none()
         {

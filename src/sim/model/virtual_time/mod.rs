@@ -63,7 +63,7 @@ struct Run<'a> {
     dispatcher: Dispatcher<'a, ()>,
     /// It knows each job by its place in `sent`.
     fleet: Fleet<'a>,
-    open: HashMap<usize, Request>,
+    open: HashMap<usize, Box<Request>>,
     sent: SpillVec<Sent>,
     skipped: Vec<(usize, Reason)>,
     /// The dispatcher reads only an outcome and a reason from this.
@@ -206,7 +206,7 @@ impl Run<'_> {
         if let Some(Cancel::After(wait)) = demand.cancel {
             self.fleet.hang_up_at(request.due_us + micros(wait), client);
         }
-        self.open.insert(client, request);
+        self.open.insert(client, Box::new(request));
         self.sent.push(Sent::default());
     }
 
