@@ -20,7 +20,7 @@ const STEPS_APART: Range<f64> = 1.5..6.5;
 const SHARE_OF_SEVERAL: f64 = 0.25;
 /// Times that scatter also fill a part of a step, so they must show this share. One replica's do only
 /// if they scatter by about half a step, and then nothing tells it from several.
-const SHARE_IF_SCATTERED: f64 = 0.45;
+const SHARE_IF_SCATTERED: f64 = 0.4;
 /// Times that are rounded to this end together whatever the server did.
 const TOO_COARSE_US: i64 = 10_000;
 
